@@ -19,6 +19,7 @@ ROUNDS, LAST_ROUND_STARTS = 21, 330  # seconds, so that all is over in six minut
 RATIOS = {
     "launch_speedup": ("mp.spawn", "launch", "target: at least 25"),
     "pipeline_efficiency": ("two cores", "pipeline", "target: at least 0.95"),
+    "builtin_efficiency": ("two cores", "torch's best", "the same, with torch's own schedules"),
     "script_overhead": ("script", "bare with AdamW", "target: at most 1.02"),
     "deepspeed_ratio": ("DeepSpeed", "best with AdamW", "target: at least 1.10"),
     "deepspeed_ratio_m16": ("DeepSpeed, m=16", "best with AdamW", "with more microbatches"),

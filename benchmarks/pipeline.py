@@ -19,7 +19,8 @@ MICROBATCHES = (4, 8, 16)
 LOOPED = [("1F1B", 16), *product(("Interleaved1F1B", "InterleavedZeroBubble"), (8, 16))]
 V_SHAPED = list(product(("ZBVZeroBubble", "DualPipeV"), (4, 8)))
 # These let a stage run ahead while the other is slow.
-WITH_SLACK = list(product(("GPipe", "1F1B, 4 ahead", "1F1B, 8 ahead"), (16, 32)))
+GPIPE = [("GPipe", 16), ("GPipe", 32)]
+OWN_ORDERS = [("1F1B, 4 ahead", 16), ("1F1B, 8 ahead", 32), ("Wrapped", 8), ("Wrapped", 16)]
 PLAIN_MICROBATCHES, SPLIT_MICROBATCHES = 16, 32
 
 Timer = Callable[[], float]
@@ -38,17 +39,23 @@ def measure(
         return partial(time_on_ranks, step, device)
 
     # Before 2.13, a V-shaped schedule sends to its own rank, which gloo cannot do.
-    pipelines = LOOPED + WITH_SLACK + (V_SHAPED if torch.__version__ >= "2.13" else [])
-    trials: dict[str, dict[tuple, Timer]] = {
-        "one core": {(m,): timed(work.unsplit(1, m)) for m in MICROBATCHES},
-        "two cores": {(m,): timed(work.unsplit(2, m)) for m in MICROBATCHES},
-        "pipeline": {pair: timed(work.pipelined(*pair)) for pair in pipelines},
-    }
-    # The winners run again below: the time that won a trial would be a lucky one.
-    tried = {name: _narrow_down(options, 1 if tiny else 2) for name, options in trials.items()}
-    chosen = {name: best for name, (best, _) in tried.items()}
-    contenders = {name: trials[name][setting] for name, setting in chosen.items()}
-    del trials
+    builtin = LOOPED + GPIPE + (V_SHAPED if torch.__version__ >= "2.13" else [])
+    contenders: dict[str, Timer] = {}
+    chosen: dict[str, tuple] = {}
+
+    def choose(name: str, build: Callable[..., Step], settings: list[tuple]) -> dict[str, float]:
+        """The winner runs again below: the time that won a trial would be a lucky one."""
+        options = {setting: timed(build(*setting)) for setting in settings}
+        chosen[name], seconds = _narrow_down(options, 1 if tiny else 2)
+        contenders[name] = options[chosen[name]]
+        return {_label(setting): median for setting, median in seconds.items()}
+
+    for name, count in (("one core", 1), ("two cores", 2)):
+        choose(name, partial(work.unsplit, count), [(m,) for m in MICROBATCHES])
+    trials = choose("torch's best", work.pipelined, builtin)
+    trials |= choose("pipeline", work.pipelined, [*OWN_ORDERS, chosen["torch's best"]])
+    # Neighbours in a round see the machine in the same state, so each pair stands side by side.
+    contenders = {n: contenders[n] for n in ("one core", "torch's best", "two cores", "pipeline")}
 
     plain, split, (best, m) = PLAIN_MICROBATCHES, SPLIT_MICROBATCHES, chosen["pipeline"]
     contenders |= {
@@ -78,7 +85,7 @@ def measure(
 
     seconds = take_turns(contenders, rounds, out_of_time)
     labels = {name: _label(setting) for name, setting in chosen.items()}
-    return seconds, labels, {_label(key): s for key, s in tried["pipeline"][1].items()}
+    return seconds, labels, trials
 
 
 def _label(setting: tuple) -> str:

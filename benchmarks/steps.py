@@ -1,6 +1,9 @@
 """The ways to run one step of the benchmark's model on two ranks."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,13 +12,15 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.nn import functional as F
 
+from benchmarks import orders
 from benchmarks.rounds import meet, now
-from benchmarks.warm_up import deeper_1f1b
 from pipeparity import Recorder, ShapeGuard, pad_batch, simulate
 from pipeparity.samples.model import LanguageModel
 
 ROWS, TOKENS, WIDTH, BLOCKS, VOCABULARY = 64, 64, 256, 4, 96
 RATE = 1e-4
+# The embedding and one attention part, two blocks' worth, and the rest: equal work for both ranks.
+WRAPPED_CUTS = (0, 2, 6, 10)
 Step = Callable[[], object]
 
 
@@ -76,13 +81,29 @@ class Workload:
 
         return step
 
+    def scheduled(self, name: str, microbatches: int) -> tuple[Any, list[Any]]:
+        """Return a schedule and this rank's stages: torch's, "Wrapped" or "1F1B, N ahead"."""
+        options = {"loss_fn": _loss, "scale_grads": False}
+        if name == "Wrapped":
+            layers = list(self.model.named_children())
+            parts = [nn.Sequential(OrderedDict(layers[a:b])) for a, b in pairwise(WRAPPED_CUTS)]
+            stages = self._stages(copy.deepcopy(parts), [0, 1, 0], microbatches)
+            order = orders.wrapped(microbatches)
+            return orders.schedule_of(order, stages, microbatches, **options), stages
+        name, _, lead = name.removesuffix(" ahead").partition(", ")
+        spans = simulate(name, ranks=2, microbatches=microbatches).spans
+        places = [rank for _, rank in sorted({(span.stage, span.rank) for span in spans})]
+        parts = [self.model.stage(i, len(places)) for i in range(len(places))]
+        stages = self._stages(parts, places, microbatches)
+        if lead:
+            order = orders.ahead(int(lead), microbatches)
+            return orders.schedule_of(order, stages, microbatches, **options), stages
+        kind = getattr(pipelining, f"Schedule{name}")
+        return kind(stages if len(stages) > 1 else stages[0], microbatches, **options), stages
+
     def pipelined(self, name: str, microbatches: int, extra: str = "") -> Step:
         """A schedule by itself, or with an ``extra``: "guarded", "recorded" or "AdamW"."""
-        name, _, ahead = name.removesuffix(" ahead").partition(", ")
-        stages = self._stages(name, microbatches)
-        kind = deeper_1f1b(int(ahead)) if ahead else getattr(pipelining, f"Schedule{name}")
-        own = stages if ahead or len(stages) > 1 else stages[0]
-        schedule = kind(own, microbatches, loss_fn=_loss, scale_grads=False)
+        schedule, stages = self.scheduled(name, microbatches)
         module = nn.ModuleList(stage.submod for stage in stages)
 
         def bare(inputs: Any = self.inputs, targets: Any = self.targets) -> None:
@@ -119,9 +140,10 @@ class Workload:
 
         return guarded
 
-    def _stages(self, name: str, microbatches: int) -> list[Any]:
-        spans = simulate(name, ranks=2, microbatches=microbatches).spans
-        count = 1 + max(span.stage for span in spans)
+    def _stages(
+        self, parts: list[nn.Sequential], places: list[int], microbatches: int
+    ) -> list[Any]:
+        count = len(parts)
         rows = ROWS // microbatches
         hidden, logits = (
             torch.zeros(rows, self.tokens, size, device=self.device, requires_grad=True)
@@ -129,10 +151,9 @@ class Workload:
         )
         shapes = [self.inputs[:rows], *[hidden] * (count - 1), logits]
         return [
-            pipelining.PipelineStage(
-                self.model.stage(i, count), i, count, self.device, shapes[i], shapes[i + 1]
-            )
-            for i in sorted({span.stage for span in spans if span.rank == dist.get_rank()})
+            pipelining.PipelineStage(parts[i], i, count, self.device, shapes[i], shapes[i + 1])
+            for i, place in enumerate(places)
+            if place == dist.get_rank()
         ]
 
     def hollow(self, microbatches: int) -> Step:

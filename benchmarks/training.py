@@ -37,7 +37,7 @@ def script_step(work: Workload, microbatches: int) -> Step:
 
 
 def deepspeed_step(work: Workload, microbatches: int) -> Step | None:
-    """The same layers, cut at the same place, or ``None`` if DeepSpeed is not installed."""
+    """The same layers in two equal stages, or ``None`` if DeepSpeed is not installed."""
     sys.path.append(str(ROOT / "build" / "deepspeed"))  # where make test-deepspeed puts it
     os.environ.setdefault("DS_ACCELERATOR", work.device.type)
     try:
