@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cache
 from typing import Any
 
 from sphinx.application import Sphinx
@@ -11,11 +12,15 @@ from sitebuild.lessons import Lesson, lessons
 _MOST = 3
 
 
+@cache
+def _code() -> dict[Lesson, str]:
+    return {x: re.sub(r'(?s:^""".*?""")|#.*', "", x.source) for x in lessons()}
+
+
 def users(name: str, is_class: bool) -> list[Lesson]:
     """Return the lessons whose code has the name. A ``report`` counts as a use of ``Report``."""
     word = re.compile(rf"\b{name}\b", re.IGNORECASE if is_class else re.NOFLAG)
-    code = {x: re.sub(r'(?s:^""".*?""")|#.*', "", x.source) for x in lessons()}
-    return [lesson for lesson in code if word.search(code[lesson])]
+    return [lesson for lesson, code in _code().items() if word.search(code)]
 
 
 def _add_lessons(app: Sphinx, what: str, name: str, obj: Any, _: Any, lines: list[str]) -> None:
