@@ -67,7 +67,11 @@ def test_a_build_reruns_what_changed_and_fails_with_its_lesson(project):
     append(project / "pipeparity/batches/padding.py", "# edited\n")
     assert build(project) == (0, ["one"])
     assert not page.with_name("two.html").exists()
-    assert build(project) == (0, [])
+    early = LESSON.format(name="early", ranks=1, log=str(project / "ran"))
+    (project / "tutorials/start/early.py").write_text(early)
+    assert build(project) == (0, ["early"])
+    assert "Lesson 2" in page.read_text()
+    assert "2. one" in page.with_name("early.html").read_text()
 
 
 def changed_since(before):
