@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 import model
 
 from job.ranks import say, some_of
+from job.sparse import feed_used_rows, use_dense_gradients
 
 
 def plain(name: str) -> str:
@@ -49,6 +50,7 @@ class Part(nn.Module):
         self.device, self.autocast = device, flags.dtype == "bfloat16"  # over float32 weights
         self.dtype = torch.float64 if flags.dtype == "float64" else torch.float32
         self.module = module.to(device, self.dtype).train()
+        use_dense_gradients(module)
         for parameter in module.parameters():
             if _is_mapped(parameter):
                 parameter.data = parameter.data.clone()
@@ -73,6 +75,8 @@ class Part(nn.Module):
         self.optimizer = model.build_optimizer(self.module)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise ValueError("LBFGS searches over all parameters at once, and a stage has a part.")
+        if isinstance(self.optimizer, torch.optim.SparseAdam):
+            feed_used_rows(self.optimizer)
         usual = self.optimizer.defaults["lr"]
         self.ratios = [g["lr"] / usual if usual else 1.0 for g in self.optimizer.param_groups]
 

@@ -146,7 +146,9 @@ def one_process(
         rows = windows[torch.randint(len(windows), (batch_size,), generator=stream)]
         model.zero_grad()
         (own["summed_loss"](model(rows[:, :-1]), rows[:, 1:]) / rows[:, 1:].numel()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        dense = [p.grad.to_dense() for p in model.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(dense)  # which refuses a sparse gradient
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm, foreach=False)
         for group, ratio in zip(optimizer.param_groups, ratios, strict=True):
             group["lr"] = 5e-3 * min(step / 20, 1) * ratio
         optimizer.step()

@@ -71,6 +71,16 @@ GROUPS = """
             others = {"params": [p for p in module.parameters() if p.dim() < 2], "lr": 0.3}
             return torch.optim.SGD([{"params": matrices}, others], lr=0.1, momentum=0.9)
 """
+SPARSE = changing_the_model("model.embedding.tokens.sparse = True")
+SPARSE_ADAGRAD = SPARSE + "\n        " + optimizer("Adagrad(module.parameters())")
+SPARSE_ADAM = """
+        def build_model(flags, size):
+            layers = nn.Embedding(size, 5, sparse=True), nn.Linear(5, size).requires_grad_(False)
+            return nn.Sequential(*layers)
+
+        cut = lambda model, index, stages: model[2 * index // stages :][: 2 // stages]
+        build_optimizer = lambda module: torch.optim.SparseAdam([module[0].weight])
+"""
 ZERO_BUBBLE = {"schedule": "InterleavedZeroBubble"}
 
 
@@ -93,6 +103,7 @@ ZERO_BUBBLE = {"schedule": "InterleavedZeroBubble"}
         pytest.param(COPIED_LAYERS, {}, {}, id="copied layers"),
         pytest.param(COMPILED, {}, {"stages": 1, "shard": True}, id="compiled"),
         pytest.param(SMOOTHED + GROUPS, {}, {}, id="own loss, and groups with their own rates"),
+        pytest.param(SPARSE_ADAGRAD, {}, {"shard": True, "stages": 1}, id="sparse gradients"),
     ],
 )
 def test_an_edit_trains_resumes_and_exports_like_one_process(edit, first, second, text, tmp_path):
@@ -109,7 +120,19 @@ def test_an_edit_trains_resumes_and_exports_like_one_process(edit, first, second
         assert torch.equal(exported["head.1.weight"], exported["embedding.tokens.weight"])
 
 
-# AdamW is the default, and SGD is above. SparseAdam takes only sparse gradients.
+def test_sparse_adam_moves_only_the_rows_that_a_step_used(text, tmp_path):
+    flags = {"edit": SPARSE_ADAM, "text": text, "checkpoint_dir": tmp_path, "verify": True}
+    for ranks, steps in [(4, 2), (1, 4)]:
+        train(ranks, steps=steps, batch_size=2, **flags)  # 12 tokens miss some of the 9 rows
+    weights, _ = one_process(text, steps=4, batch_size=2, edit=SPARSE_ADAM)
+    assert_same_weights(tmp_path / "step-00000004", weights)
+    dense = SPARSE_ADAM.replace("SparseAdam", "Adam").replace("sparse=True", "sparse=False")
+    other, _ = one_process(text, steps=4, batch_size=2, edit=dense)
+    assert not torch.allclose(other["0.weight"], weights["0.weight"], rtol=0, atol=1e-5)
+    assert "cannot step sharded" in attempt(4, edit=SPARSE_ADAM, text=text, shard=True).refusal
+
+
+# AdamW is the default, and SGD and SparseAdam are above.
 OPTIMIZERS = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam"]
 OPTIMIZERS = [f"{name}(module.parameters())" for name in [*OPTIMIZERS, "RMSprop", "Rprop"]]
 OPTIMIZERS += ["Muon([p for p in module.parameters() if p.dim() == 2])"]
