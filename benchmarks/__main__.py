@@ -45,7 +45,8 @@ def main() -> None:
     options = parser.parse_args()
     deadline = time.time() + (float("inf") if options.rounds else LAST_ROUND_STARTS)
     setup = describe(world_size=2)
-    print(f"{setup}\nThis takes up to six minutes, and needs an idle machine.", flush=True)
+    length = f"{options.rounds} rounds" if options.rounds else "up to six minutes"
+    print(f"{setup}\nThis takes {length}, and needs an idle machine.", flush=True)
     os.environ["OMP_NUM_THREADS"] = "1"
     seconds = {} if options.tiny else launching.measure()
     os.environ.update(KEEP_MEMORY | os.environ)
