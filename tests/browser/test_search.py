@@ -52,3 +52,8 @@ def test_a_second_traceback_replaces_the_first(page, site):
     assert search(page, site, FRAME * 9 + ROWS) == ["rows-do-not-divide"]
     search(page, site, FRAME * 9 + "KeyError: 'betas'")
     page.wait_for_selector("#entry-results a[href$='#optimizer-does-not-load']")
+
+
+def test_an_empty_box_gets_advice_and_no_verdict(page, site):
+    assert search(page, site, " ") == []
+    assert page.locator("#entry-results p").inner_text().startswith("Paste an error")

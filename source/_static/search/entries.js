@@ -63,11 +63,14 @@
     box.className = found.length ? "found" : "";
     const heading = known.length ? "Entries for this error" : "Entries with these words";
     const page = link("troubleshooting.html", "Troubleshooting");
+    const nothing = query.trim()
+      ? "No known error or symptom matches. "
+      : "Paste an error into the search box, or describe a symptom. ";
     box.replaceChildren(
       element("h1", "Search"),
       ...(found.length
         ? [element("h2", heading), element("ul", ...found.map(item))]
-        : [element("p", "No known error or symptom matches. ", page, " lists them all.")]),
+        : [element("p", nothing, page, " lists all known ones.")]),
     );
   }
 
