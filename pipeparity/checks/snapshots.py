@@ -8,7 +8,7 @@ from torch import nn
 Modules = nn.Module | Iterable[nn.Module]
 
 # The children that torch.compile and the checkpoint wrapper put into parameter names.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def gradients(module: Modules) -> dict[str, torch.Tensor | None]:
@@ -65,6 +65,6 @@ def unwrapped(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Modul
     """Yield each submodule under its name in the unwrapped model, a wrapper before its content."""
     yield name, module
     for key, child in module._modules.items():
-        wraps = isinstance(module, nn.parallel.DistributedDataParallel) or key in _WRAPPED
+        wraps = isinstance(module, nn.parallel.DistributedDataParallel) or key in WRAPPED
         if child is not None:
             yield from unwrapped(child, name if wraps else f"{name}.{key}".lstrip("."))

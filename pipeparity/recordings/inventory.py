@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from pipeparity.checks.snapshots import WRAPPED
 from pipeparity.recordings.storage import Idle, raw_bytes
 
 Kind = TypeVar("Kind")
 
-# The children that DDP, torch.compile and the checkpoint wrapper put into parameter names.
-_WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPED = ("module", *WRAPPED)  # DDP's child, and those of the other wrappers
 
 
 @dataclass
