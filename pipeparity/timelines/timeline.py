@@ -69,7 +69,7 @@ class Timeline:
 
     @property
     def idle_fraction(self) -> float:
-        """The bubble: the share of ranks × duration in which no work runs, from 0 to 1."""
+        """The share of ranks × duration in which no work runs, from 0 to 1. This is the bubble."""
         available = len(self.ranks) * self.duration
         busy = math.fsum(span.end - span.start for span in self.spans)
         return max(0.0, (available - busy) / available) if available else 0.0
