@@ -2,7 +2,7 @@
 "use strict";
 
 function fitToScreen() {
-  // A table that does not fit becomes a list of rows, with each column's name above its cell.
+  // A table that does not fit becomes a list of rows, with each column's name before its cell.
   for (const wrapper of document.querySelectorAll(".table-wrapper:has(thead)")) {
     wrapper.classList.remove("stacked");
     wrapper.classList.toggle("stacked", wrapper.scrollWidth > wrapper.clientWidth);
@@ -16,9 +16,12 @@ addEventListener("load", fitToScreen);
 addEventListener("resize", fitToScreen);
 addEventListener("toggle", fitToScreen, true);
 
-function nameCells(table) {
+function markCells(table) {
   const names = [...table.tHead.rows[0].cells].map((cell) => cell.textContent.trim());
-  for (const cell of table.querySelectorAll("td")) cell.dataset.column = names[cell.cellIndex];
+  for (const cell of table.querySelectorAll("td")) {
+    cell.dataset.column = names[cell.cellIndex];
+    cell.classList.toggle("prose", cell.textContent.trim().split(/\s+/).length > 7);
+  }
 }
 
 function offerFullSize(image) {
@@ -51,7 +54,7 @@ function makeButton(label) {
 }
 
 addEventListener("DOMContentLoaded", () => {
-  document.querySelectorAll("article table:has(thead)").forEach(nameCells);
+  document.querySelectorAll("article table:has(thead)").forEach(markCells);
   document.querySelectorAll("img.sphx-glr-single-img, .lead-figure img").forEach(offerFullSize);
   document.querySelectorAll("label.nav-overlay-icon, label.toc-overlay-icon").forEach(makeButton);
   // Sphinx marks the sidebar's captions as headings, but gives them no level.

@@ -1,5 +1,7 @@
 """The site on a phone, by keyboard, and from one page to the next."""
 
+import re
+
 import pytest
 
 from sitebuild.lessons import lessons
@@ -36,6 +38,27 @@ def test_a_wide_table_shows_every_column_on_a_phone(phone, site):
     assert phone.locator("td[data-column='Today']").first.bounding_box()["width"] > 300
 
 
+@pytest.mark.parametrize("name", ["install", "cluster", "contributing", "measurements"])
+def test_no_sentence_is_squeezed_into_a_narrow_column_on_a_phone(phone, site, name):
+    phone.goto(f"{site}{name}.html")
+    cells = phone.locator("article td").evaluate_all(
+        "cells => cells.map(cell => [cell.innerText, cell.clientWidth])"
+    )
+    assert min(width for text, width in cells if len(text.split()) >= 10) >= 170
+
+
+@pytest.mark.parametrize("width", [1280, 1366, 1440, 1920])
+def test_the_longest_lines_of_code_fit_on_a_laptop(page, site, width):
+    page.set_viewport_size({"width": width, "height": 768})
+    page.goto(f"{site}tutorials/start/ddp_pipeline.html")
+    boxes = page.locator("article pre").evaluate_all(
+        "boxes => boxes.map(box => [box.innerText, box.scrollWidth > box.clientWidth])"
+    )
+    assert max(len(line) for text, _ in boxes for line in text.splitlines()) >= 99
+    assert [text for text, scrolls in boxes if scrolls] == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
 def test_the_keyboard_opens_the_menu_and_shuts_it(phone, site):
     phone.goto(site + SCHEDULES)
     box, menu = phone.locator("input.sidebar-search"), phone.get_by_role("button", name="Menu")
@@ -70,6 +93,13 @@ def test_every_entry_of_the_api_links_to_a_lesson(page, site):
     assert entries.count() > 30
     lacking = entries.filter(has_not=page.locator(".used-in a[href^='tutorials/']"))
     assert lacking.locator("> dt").all_inner_texts() == []
+
+
+def test_no_start_of_a_docstring_is_taken_for_a_type(page, site):
+    page.goto(f"{site}api.html")
+    types = page.locator("dl.field-list > dt:text-matches('^Type') + dd").all_inner_texts()
+    assert types
+    assert [text for text in types if re.search(r"\w \w", text)] == []
 
 
 def test_the_landing_page_shows_the_recipe_and_what_goes_wrong_without_it(page, site):
