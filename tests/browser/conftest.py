@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import threading
+from contextlib import ExitStack
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -54,9 +55,30 @@ def browser():
         browser.close()
 
 
+@pytest.fixture(scope="package")
+def tab(browser):
+    """One tab serves all tests, because a new one takes longer than most of them."""
+    tab = browser.new_page()
+    tab.set_default_timeout(60_000)
+    return tab
+
+
 @pytest.fixture
-def page(browser):
-    context = browser.new_context(viewport={"width": 1280, "height": 800})
-    context.set_default_timeout(60_000)
-    yield context.new_page()
-    context.close()
+def page(tab):
+    tab.set_viewport_size({"width": 1280, "height": 800})
+    tab.emulate_media(color_scheme="light")
+    yield tab
+    tab.unroute_all(behavior="ignoreErrors")
+    tab.goto("about:blank")
+
+
+@pytest.fixture
+def listen(page):
+    """``page.on``, until the test ends."""
+    with ExitStack() as stack:
+
+        def listen(event, handler):
+            page.on(event, handler)
+            stack.callback(page.remove_listener, event, handler)
+
+        yield listen

@@ -34,11 +34,11 @@ def settle(page):
 
 
 @pytest.fixture
-def visit(page, site):
+def visit(page, listen, site):
     """Open the explorer, and fail the test on a script error or a request to elsewhere."""
     problems = []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda r: r.url.startswith((site, "file:")) or problems.append(r.url))
+    listen("pageerror", lambda error: problems.append(error))
+    listen("request", lambda r: r.url.startswith((site, "file:")) or problems.append(r.url))
 
     def go(query=""):
         page.goto(f"{site}explorer.html{query}")

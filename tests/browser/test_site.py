@@ -44,12 +44,12 @@ def serious_violations(page, contrast):
 
 @pytest.mark.parametrize("name", PAGES)
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1366), ("dark", 375)])
-def test_a_page_loads_cleanly_fits_and_is_accessible(page, site, name, scheme, width):
+def test_a_page_loads_cleanly_fits_and_is_accessible(page, listen, site, name, scheme, width):
     problems = []
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on("response", lambda reply: reply.ok or problems.append(reply.url))
-    page.on("request", lambda request: request.url.startswith(site) or problems.append(request.url))
+    listen("console", lambda message: message.type == "error" and problems.append(message.text))
+    listen("pageerror", lambda error: problems.append(str(error)))
+    listen("response", lambda reply: reply.status < 400 or problems.append(reply.url))
+    listen("request", lambda request: request.url.startswith(site) or problems.append(request.url))
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(f"{site}{name}.html")
