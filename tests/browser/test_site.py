@@ -48,7 +48,8 @@ def test_a_page_loads_cleanly_fits_and_is_accessible(page, listen, site, name, s
     problems = []
     listen("console", lambda message: message.type == "error" and problems.append(message.text))
     listen("pageerror", lambda error: problems.append(str(error)))
-    listen("response", lambda reply: reply.status < 400 or problems.append(reply.url))
+    # 304 confirms a file that the tab has from an earlier test.
+    listen("response", lambda reply: reply.ok or reply.status == 304 or problems.append(reply.url))
     listen("request", lambda request: request.url.startswith(site) or problems.append(request.url))
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
